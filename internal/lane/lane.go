@@ -145,13 +145,3 @@ func (o *Outbox) Drain(conn transport.Conn) error {
 		clear(batch)
 	}
 }
-
-// Prepare sets a lane's connection up for large reads. TLS alone would read a record at a time.
-func Prepare(conn transport.Conn) {
-	conn.Socket.FitBuffers()
-	if conn.ReadWriter == conn.Socket {
-		conn.Socket.ReadAhead(4 << 10)
-	} else {
-		conn.Socket.ReadAhead(128 << 10)
-	}
-}

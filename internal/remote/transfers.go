@@ -107,7 +107,7 @@ func (d *Driver) startLanes() {
 		case wire.RoleControl:
 			outbox = l.control
 		}
-		lane.Prepare(conn)
+		conn = conn.ForBulk()
 		go func() {
 			if err := outbox.Drain(conn); err != nil {
 				d.lose(l, err)

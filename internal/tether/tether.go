@@ -235,7 +235,7 @@ func (e *end) splice(l *link, peerReceived func(strand int) uint64, handle func(
 		old.abort()
 	}
 	for i, strand := range e.strands {
-		if err := strand.Splice(l.conns[i].Socket, peerReceived(i), func() { l.lose(errBroken) }); err != nil {
+		if err := strand.Splice(l.conns[i].Socket, l.direct, peerReceived(i), func() { l.lose(errBroken) }); err != nil {
 			return err
 		}
 	}

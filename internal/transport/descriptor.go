@@ -15,6 +15,8 @@ import (
 // descriptor is the kernel's side of one connection.
 type descriptor struct {
 	fd int
+	// relayed means that the connection ends at a relay, so the kernel knows nothing of the path.
+	relayed bool
 
 	// life is held for reading during a system call, so that closing cannot free a descriptor in use.
 	life    sync.RWMutex
@@ -70,7 +72,7 @@ func (d *descriptor) retry(event int16, deadline *atomic.Int64, spin time.Durati
 		if !errors.Is(err, unix.EAGAIN) && !errors.Is(err, unix.EINTR) {
 			return 0, err
 		}
-		if spin > 0 {
+		if spin > 0 && !crowded() {
 			if began.IsZero() {
 				began = time.Now()
 			}
@@ -108,7 +110,7 @@ func (d *descriptor) fitBuffers() {
 	const near, size = 100, 512 << 10 // microseconds, bytes
 	d.whileOpen(func() {
 		info, err := unix.GetsockoptTCPInfo(d.fd, unix.IPPROTO_TCP, unix.TCP_INFO)
-		if err != nil || info.Min_rtt == 0 || info.Min_rtt > near {
+		if err != nil || d.relayed || info.Min_rtt == 0 || info.Min_rtt > near {
 			return
 		}
 		for forced, plain := range map[int]int{unix.SO_SNDBUFFORCE: unix.SO_SNDBUF, unix.SO_RCVBUFFORCE: unix.SO_RCVBUF} {

@@ -27,9 +27,6 @@ func futexWake(word *atomic.Uint32) {
 	_, _, _ = unix.RawSyscall(unix.SYS_FUTEX, uintptr(unsafe.Pointer(word)), futexOpWake, 1)
 }
 
-// pause tells the processor that this is a spin loop.
-func pause()
-
 // Nap sleeps on the calling thread. Go's own timers round short sleeps up to a millisecond.
 func Nap(d time.Duration) {
 	duration := unix.NsecToTimespec(int64(d))

@@ -87,9 +87,9 @@ func (s *Socket) Fd() int { return s.fd }
 // SetSpin makes each Read poll for up to d before it sleeps. Only the reader may call it.
 func (s *Socket) SetSpin(d time.Duration) { s.spin = d }
 
-// FitBuffers keeps a near TCP connection's buffers within the processor's cache, which moves a fifth
+// fit keeps a near TCP connection's buffers within the processor's cache, which moves a fifth
 // more than the megabytes that the kernel would grow them to. A far one needs those, and is left alone.
-func (s *Socket) FitBuffers() {
+func (s *Socket) fit() {
 	if s.strand != nil {
 		s.strand.fitBuffers()
 	} else {

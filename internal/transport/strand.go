@@ -77,8 +77,9 @@ func (s *Socket) Strand(wantsAcknowledging func()) (*Strand, error) {
 }
 
 // Splice goes on over conn's descriptor, from the offset that the peer has received. The strand
-// must be new or cut. broken is called, from any goroutine, if that connection fails.
-func (k *Strand) Splice(conn *Socket, peerReceived uint64, broken func()) error {
+// must be new or cut. direct says that the connection has no relay. broken is called, from any
+// goroutine, if it fails.
+func (k *Strand) Splice(conn *Socket, direct bool, peerReceived uint64, broken func()) error {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	switch {
@@ -89,6 +90,7 @@ func (k *Strand) Splice(conn *Socket, peerReceived uint64, broken func()) error 
 	}
 	k.line, k.broken, k.sent = conn.descriptor, broken, peerReceived
 	k.received -= k.line.taken.Load()
+	k.line.relayed = !direct
 	if k.fitted {
 		k.line.fitBuffers()
 	}
@@ -238,6 +240,9 @@ func (k *Strand) write(p []byte, flush bool) (int, error) {
 		n := copy(k.room, p[done:])
 		k.room, done = k.room[n:], done+n
 		k.written.Add(uint64(n))
+		if n > recordSize/4 { // more will follow, and can be encrypted while its room arrives
+			k.prefetchRoom()
+		}
 	}
 	if flush {
 		return len(p), k.flush()
@@ -261,8 +266,12 @@ func (k *Strand) nextBlock() error {
 	last := len(k.free) - 1
 	k.room, k.free = k.free[last], k.free[:last]
 	k.blocks = append(k.blocks, k.room)
+	k.prefetchRoom()
 	return nil
 }
+
+// prefetchRoom hides that a block has left the processor's cache while it awaited its acknowledgement.
+func (k *Strand) prefetchRoom() { prefetch(k.room[:min(len(k.room), recordSize+cacheLine)]) }
 
 var noDeadline atomic.Int64
 

@@ -23,7 +23,7 @@ func TestStrandsThatAreReportedTogetherShareAcknowledgements(t *testing.T) {
 			}
 		})
 		if err == nil {
-			err = strand.Splice(reader, 0, func() {})
+			err = strand.Splice(reader, true, 0, func() {})
 		}
 		if err != nil {
 			t.Fatal(err)

@@ -156,7 +156,7 @@ func (w *Worker) admit(accept func() (uint8, transport.Conn, error)) error {
 }
 
 func (w *Worker) startLane(conn transport.Conn, outbox *lane.Outbox) {
-	lane.Prepare(conn)
+	conn = conn.ForBulk()
 	go func() { w.end(outbox.Drain(conn)) }()
 	go func() { w.end(w.receiveLane(conn)) }()
 }
