@@ -30,8 +30,7 @@ func (c *caller) nodeParams(params *cuda.GraphNodeParams, at place) ([]byte, cud
 		}
 	case cuda.CU_GRAPH_NODE_TYPE_MEMSET:
 		dst := &abi.As[cuda.MemsetNodeParams](&union).Dst
-		*dst = cuda.Deviceptr(c.memory.forGPU(uint64(*dst)))
-		c.reach(wire.Range{Address: uint64(*dst)})
+		*dst = expose(c, *dst)
 	case cuda.CU_GRAPH_NODE_TYPE_EVENT_RECORD:
 		c.markForeign(*abi.As[cuda.Event](&union))
 		c.noteInGraph(*abi.As[cuda.Event](&union), wire.EventRecord)
@@ -45,8 +44,9 @@ func (c *caller) nodeParams(params *cuda.GraphNodeParams, at place) ([]byte, cud
 		return withList(&union, abi.At[cuda.MemAccessDesc](p.AccessDescs), p.AccessDescCount)
 	case cuda.CU_GRAPH_NODE_TYPE_BATCH_MEM_OP:
 		p := abi.As[cuda.BatchMemOpNodeParams](&union)
-		c.graphsWaitForHost = c.reachOperations(abi.At[cuda.StreamBatchMemOpParams](p.ParamArray), p.Count) || c.graphsWaitForHost
-		return withList(&union, abi.At[cuda.StreamBatchMemOpParams](p.ParamArray), uint64(p.Count))
+		operations, waits := c.exposeOperations(abi.At[cuda.StreamBatchMemOpParams](p.ParamArray), p.Count)
+		c.graphsWaitForHost = c.graphsWaitForHost || waits
+		return withList(&union, operations, uint64(p.Count))
 	case cuda.CU_GRAPH_NODE_TYPE_MEM_FREE, cuda.CU_GRAPH_NODE_TYPE_CONDITIONAL, cuda.CU_GRAPH_NODE_TYPE_EMPTY, cuda.CU_GRAPH_NODE_TYPE_GRAPH:
 	default:
 		return nil, cuda.NotBuilt(fmt.Sprintf("adding a graph node of type %d", params.Type))

@@ -139,6 +139,13 @@ func (c *caller) reach(r wire.Range) bool {
 	return c.memory.covers(a, r)
 }
 
+// expose is reach for an address with no size. It returns the one that the GPU has for it.
+func expose[T ~uint64 | ~uintptr](c *caller, address T) T {
+	forGPU := c.memory.forGPU(uint64(address))
+	c.reach(wire.Range{Address: forGPU})
+	return T(forGPU)
+}
+
 // covers reports whether r, which starts in a, ends there or in mappings that follow it without a gap.
 func (m *memory) covers(a *allocation, r wire.Range) bool {
 	for a != nil && a.kind == mappedMemory && a.End() < r.End() {

@@ -1,6 +1,8 @@
 package remote
 
 import (
+	"slices"
+
 	"gpuplex/internal/abi"
 	"gpuplex/internal/cuda"
 	"gpuplex/internal/wire"
@@ -51,10 +53,13 @@ func (d *Driver) LibraryGetUnifiedFunction(t *cuda.Thread, out *abi.Pointer, lib
 
 func (d *Driver) MemBatchDecompressAsync(t *cuda.Thread, first *cuda.MemDecompressParams, count uint64, flags uint32, failed *uint64, id cuda.Stream) cuda.Result {
 	return d.inStream(t, id, func(c *caller, at place) cuda.Result {
-		for _, p := range abi.Slice(first, min(count, wire.MaxParam)) {
-			for _, address := range []abi.Pointer{p.Src, p.Dst, p.DstActBytes} {
-				c.reach(wire.Range{Address: uint64(address)})
+		if first != nil && count > 0 && count <= wire.MaxParam/uint64(len(abi.BytesOf(first))) {
+			batch := slices.Clone(abi.Slice(first, count))
+			for i := range batch {
+				p := &batch[i]
+				p.Src, p.Dst, p.DstActBytes = expose(c, p.Src), expose(c, p.Dst), expose(c, p.DstActBytes)
 			}
+			first = &batch[0]
 		}
 		c.flushTracked()
 		defer c.enqueued(at.stream)
@@ -70,16 +75,10 @@ func (d *Driver) MemBatchDecompressAsync(t *cuda.Thread, first *cuda.MemDecompre
 	})
 }
 
-func (d *Driver) reachAddress(t *cuda.Thread, address cuda.Deviceptr) {
-	d.reachResource(t, &cuda.ResourceDesc{ResType: cuda.CU_RESOURCE_TYPE_LINEAR, Res: [len(cuda.ResourceDesc{}.Res)]uint64{uint64(address)}})
-}
-
 func (d *Driver) TexRefSetAddress(t *cuda.Thread, offset *uint64, reference cuda.Texref, address cuda.Deviceptr, size uint64) cuda.Result {
-	d.reachAddress(t, address)
-	return d.Packer.TexRefSetAddress(t, offset, reference, address, size)
+	return d.Packer.TexRefSetAddress(t, offset, reference, d.exposeTexels(t, address), size)
 }
 
 func (d *Driver) TexRefSetAddress2D(t *cuda.Thread, reference cuda.Texref, shape *cuda.ArrayDescriptor, address cuda.Deviceptr, pitch uint64) cuda.Result {
-	d.reachAddress(t, address)
-	return d.Packer.TexRefSetAddress2D(t, reference, shape, address, pitch)
+	return d.Packer.TexRefSetAddress2D(t, reference, shape, d.exposeTexels(t, address), pitch)
 }

@@ -1,6 +1,8 @@
 package remote
 
 import (
+	"slices"
+
 	"gpuplex/internal/abi"
 	"gpuplex/internal/cuda"
 	"gpuplex/internal/wire"
@@ -135,23 +137,27 @@ func (d *Driver) StreamAttachMemAsync(t *cuda.Thread, id cuda.Stream, address cu
 	})
 }
 
-// reachOperations tracks the memory that a batch touches, and reports whether it has a wait.
-func (c *caller) reachOperations(first *cuda.StreamBatchMemOpParams, count uint32) (waits bool) {
-	for _, op := range abi.Slice(first, min(count, maxList)) {
-		switch uint32(op[0]) {
+// exposeOperations returns a batch as the GPU is to have it, and whether it has a wait.
+func (c *caller) exposeOperations(first *cuda.StreamBatchMemOpParams, count uint32) (_ *cuda.StreamBatchMemOpParams, waits bool) {
+	if first == nil || count == 0 || count > maxList {
+		return first, false // to be refused
+	}
+	operations := slices.Clone(abi.Slice(first, count))
+	for i := range operations {
+		switch op := &operations[i]; uint32(op[0]) {
 		case cuda.CU_STREAM_MEM_OP_WAIT_VALUE_32, cuda.CU_STREAM_MEM_OP_WAIT_VALUE_64:
 			waits = true
 			fallthrough
 		case cuda.CU_STREAM_MEM_OP_WRITE_VALUE_32, cuda.CU_STREAM_MEM_OP_WRITE_VALUE_64:
-			c.reach(wire.Range{Address: op[1]})
+			op[1] = expose(c, op[1])
 		}
 	}
-	return waits
+	return &operations[0], waits
 }
 
 func (d *Driver) StreamBatchMemOp(t *cuda.Thread, id cuda.Stream, count uint32, operations *cuda.StreamBatchMemOpParams, flags uint32) cuda.Result {
 	return d.inStream(t, id, func(c *caller, at place) cuda.Result {
-		waits := c.reachOperations(operations, count)
+		operations, waits := c.exposeOperations(operations, count)
 		if c.flushTracked(); waits {
 			at = at.with(wire.Holds)
 		}
@@ -163,16 +169,17 @@ func (d *Driver) StreamBatchMemOp(t *cuda.Thread, id cuda.Stream, count uint32, 
 	})
 }
 
-// reachResource tracks host memory that a texture is to read.
-func (d *Driver) reachResource(t *cuda.Thread, resource *cuda.ResourceDesc) {
-	if resource != nil && (resource.ResType == cuda.CU_RESOURCE_TYPE_LINEAR || resource.ResType == cuda.CU_RESOURCE_TYPE_PITCH2D) {
-		c := d.enter(t)
-		defer c.leave()
-		c.reach(wire.Range{Address: resource.Res[0]})
-	}
+// exposeTexels is expose for the memory that a texture is to read.
+func (d *Driver) exposeTexels(t *cuda.Thread, address cuda.Deviceptr) cuda.Deviceptr {
+	c := d.enter(t)
+	defer c.leave()
+	return expose(c, address)
 }
 
 func (d *Driver) TexObjectCreate(t *cuda.Thread, out *cuda.TexObject, resource *cuda.ResourceDesc, texture *cuda.TextureDesc, view *cuda.ResourceViewDesc) cuda.Result {
-	d.reachResource(t, resource)
+	if resource != nil && (resource.ResType == cuda.CU_RESOURCE_TYPE_LINEAR || resource.ResType == cuda.CU_RESOURCE_TYPE_PITCH2D) {
+		resource = new(*resource)
+		resource.Res[0] = uint64(d.exposeTexels(t, cuda.Deviceptr(resource.Res[0])))
+	}
 	return d.Packer.TexObjectCreate(t, out, resource, texture, view)
 }

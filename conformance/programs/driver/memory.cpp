@@ -127,6 +127,35 @@ CASE(batched_operations_run_in_order_in_streams_and_graphs) {
   OK(cuStreamDestroy(stream));
 }
 
+CASE(batched_operations_take_host_addresses_of_registered_memory) {
+  CUcontext context = use_primary_context();
+  std::vector<unsigned> words(64 << 10, 4);
+  CUdeviceptr base = CUdeviceptr(words.data());
+  OK(cuMemHostRegister(words.data(), words.size() * sizeof(unsigned), 0));
+  CUstreamBatchMemOpParams ops[2] = {};
+  ops[0].waitValue = {CU_STREAM_MEM_OP_WAIT_VALUE_32, base, {4}, CU_STREAM_WAIT_VALUE_EQ, 0};
+  ops[1].writeValue = {CU_STREAM_MEM_OP_WRITE_VALUE_32, base + sizeof(unsigned), {5}, 0, 0};
+  OK(cuStreamBatchMemOp(nullptr, 2, ops, 0));
+  OK(cuCtxSynchronize());
+  EQ(words[1], 5);
+  EQ(ops[0].waitValue.address, base);
+
+  CUgraph graph;
+  CUgraphNode node;
+  CUgraphExec exec;
+  CUDA_BATCH_MEM_OP_NODE_PARAMS params = {context, 2, ops, 0};
+  ops[1].writeValue.address += sizeof(unsigned);
+  OK(cuGraphCreate(&graph, 0));
+  OK(cuGraphAddBatchMemOpNode(&node, graph, nullptr, 0, &params));
+  OK(cuGraphInstantiate(&exec, graph, 0));
+  OK(cuGraphLaunch(exec, nullptr));
+  OK(cuCtxSynchronize());
+  EQ(words[2], 5);
+  OK(cuGraphExecDestroy(exec));
+  OK(cuGraphDestroy(graph));
+  OK(cuMemHostUnregister(words.data()));
+}
+
 CASE(a_context_event_covers_every_stream) {
   CUcontext context = use_primary_context();
   static std::atomic<bool> passed;

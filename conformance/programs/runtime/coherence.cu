@@ -16,6 +16,8 @@ __global__ void negate(Span span) {
   if (span.first + threadIdx.x < span.last) span.first[threadIdx.x] *= -1;
 }
 
+__global__ void fetch(int *result, cudaTextureObject_t texture, int at) { *result = tex1Dfetch<int>(texture, at); }
+
 __global__ void count_everywhere(unsigned *total) { atomicAdd_system(total, 1); }
 
 // One launch waits until another has come.
@@ -111,6 +113,25 @@ CASE(registered_memory_is_used_by_its_host_address) {
   EACH(small, BLOCK, i ? -2 : 2);
   OK(cudaHostUnregister(large.data()));
   OK(cudaHostUnregister(small.data()));
+}
+
+CASE(a_texture_reads_registered_memory_by_its_host_address) {
+  constexpr size_t size = 256 << 10;
+  int *texels = static_cast<int *>(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  OK(cudaHostRegister(texels, size, cudaHostRegisterDefault));
+  cudaResourceDesc resource = {};
+  resource.resType = cudaResourceTypeLinear;
+  resource.res.linear = {texels, cudaCreateChannelDesc<int>(), size};
+  cudaTextureDesc plain = {};
+  cudaTextureObject_t texture;
+  OK(cudaCreateTextureObject(&texture, &resource, &plain, nullptr));
+  Device<int> result;
+  texels[7] = 21;
+  fetch<<<1, 1>>>(result, texture, 7);
+  EQ(result.read()[0], 21);
+  OK(cudaDestroyTextureObject(texture));
+  OK(cudaHostUnregister(texels));
+  munmap(texels, size);
 }
 
 // Solo, since a served job that does this has all its later launches wait.
