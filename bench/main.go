@@ -7,6 +7,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"flag"
 	"fmt"
@@ -42,10 +43,11 @@ func measureCommand(args []string) error {
 	flags.StringVar(&s.python, "python", "python3", "the interpreter that has PyTorch")
 	flags.StringVar(&s.device, "device", "gpu", "gpu, or sim to try this tool: direct mode then stands in for native")
 	flags.DurationVar(&s.rowLimit, "row-limit", 90*time.Second, "time limit of one cell")
-	flags.IntVar(&s.pairs, "pairs", 3, "how often calls.cu runs natively and then under each column")
-	flags.IntVar(&s.workloadPairs, "workload-pairs", 0, "the same for the workloads; with 0, all columns share one native run")
+	flags.IntVar(&s.pairs, "pairs", 3, "how often calls.cu runs both natively and under each column")
+	flags.IntVar(&s.workloadPairs, "workload-pairs", 0, "how many turns each workload takes in the same way; with 0, all columns share one native run")
 	flags.Int64Var(&s.copyMB, "copy-mb", 10000, "size of the footprint row's copy")
 	build := flags.String("build", "build", "the `folder` that make filled")
+	against := flags.String("against", "", "the `folder` of another build, to be measured in the same rounds and compared with")
 	columnList := flags.String("columns", strings.Join(columnNames(), ","), "what to measure beside native")
 	rowList := flags.String("rows", strings.Join(rowNames(), ","), "what to run")
 	limit := flags.Duration("limit", time.Hour, "time limit of the whole run")
@@ -57,6 +59,14 @@ func measureCommand(args []string) error {
 	}
 	if s.pairs < 1 || s.workloadPairs < 0 {
 		return errors.New("-pairs must be at least 1, and -workload-pairs at least 0")
+	}
+	if *against != "" {
+		s.against = rig.Build(*against)
+		if _, err := os.Stat(s.against.CLI()); err != nil {
+			return fmt.Errorf("-against needs a folder that make filled: %w", err)
+		}
+		// Single runs of two builds differ by more than most changes make them.
+		s.workloadPairs = cmp.Or(s.workloadPairs, s.pairs)
 	}
 	if s.output == "" {
 		s.output = *earlier

@@ -5,40 +5,56 @@ import (
 	"slices"
 )
 
-// pair is one row's result under gpuplex, and natively just before.
-type pair struct{ native, under sample }
+// The places of the stacks in a round.
+const (
+	nativePlace = iota
+	measuredPlace
+	otherPlace // the build of -against, if there is one
+)
 
-func (p pair) ratio() float64 { return p.under.StepMS / p.native.StepMS }
+// round is one row's result under each stack, all taken within moments.
+type round []sample
 
-// runPairs returns, for each row that run gives, the pair with the median ratio, or one that failed. The cost of a
-// launch drifts by a third within seconds on a shared host, so a baseline from a minute ago says little.
-func runPairs(count int, run func(stack) map[string]sample, native, under stack) map[string]pair {
-	all := map[string][]pair{}
-	for range count {
-		before := run(native)
-		for name, got := range run(under) {
-			if baseline, ok := before[name]; ok {
-				all[name] = append(all[name], pair{baseline, got})
+// runRounds returns count rounds of each row that run gives. The speed of a shared host drifts by a third within
+// seconds, so a baseline from a minute ago says little. Every other round goes backwards, which cancels a steady drift.
+func runRounds(count int, run func(stack) map[string]sample, stacks []stack) map[string][]round {
+	all := map[string][]round{}
+	for i := range count {
+		order := slices.All(stacks)
+		if i%2 == 1 {
+			order = slices.Backward(stacks)
+		}
+		taken, present := map[string]round{}, map[string]int{}
+		for place, under := range order {
+			for name, got := range run(under) {
+				if present[name]++; present[name] == 1 {
+					taken[name] = make(round, len(stacks))
+				}
+				taken[name][place] = got
+			}
+		}
+		for name, r := range taken {
+			if present[name] == len(stacks) {
+				all[name] = append(all[name], r)
 			}
 		}
 	}
-	chosen := map[string]pair{}
-	for name, list := range all {
-		chosen[name] = typical(name, list)
-	}
-	return chosen
+	return all
 }
 
-func typical(name string, list []pair) pair {
-	r := row{name: name}
-	if i := slices.IndexFunc(rows, func(r row) bool { return r.name == name }); i >= 0 {
-		r = rows[i]
-	}
-	for _, p := range list {
-		if p.native.Failure != "" || (cell{Native: p.native, Gpuplex: p.under}).fault(r) != "" {
-			return p
+// ranked pairs the measured stack's results with those of the stack at base, by rising ratio.
+// If a pair does not count, it alone is returned.
+func ranked(r row, rounds []round, base int) []cell {
+	var pairs []cell
+	for _, samples := range rounds {
+		pair := cell{Native: samples[base], Gpuplex: samples[measuredPlace]}
+		if pair.fault(r) != "" {
+			return []cell{pair}
 		}
+		pairs = append(pairs, pair)
 	}
-	slices.SortFunc(list, func(a, b pair) int { return cmp.Compare(a.ratio(), b.ratio()) })
-	return list[len(list)/2]
+	slices.SortFunc(pairs, func(a, b cell) int { return cmp.Compare(a.ratio(), b.ratio()) })
+	return pairs
 }
+
+func median(pairs []cell) cell { return pairs[len(pairs)/2] }

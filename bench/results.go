@@ -43,7 +43,7 @@ func (c cell) ratio() float64 { return c.Gpuplex.StepMS / c.Native.StepMS }
 func (c cell) fault(r row) string {
 	want, got := c.Native.Value, c.Gpuplex.Value
 	switch {
-	case c.Gpuplex.Failure != "":
+	case c.Gpuplex.Failure != "" || c.Native.Failure != "":
 		return "fails"
 	case math.Abs(got-want) > cmp.Or(r.tolerance, 1e-5)*max(math.Abs(got), math.Abs(want)):
 		return "wrong"

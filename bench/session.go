@@ -38,6 +38,9 @@ type session struct {
 	// workloadPairs is 0 if every column is compared with the native run at the start.
 	workloadPairs int
 
+	against  rig.Build // another build, which joins the rounds; "" for none
+	compared comparison
+
 	scratch string // holds the compiled programs
 }
 
@@ -61,27 +64,23 @@ func (s *session) run(chosenColumns []string, warmUp bool) (err error) {
 	if warmUp {
 		s.runWorkloads(stack{name: "warm-up", prefix: native.prefix})
 	}
-	baseline := s.runCalls(native)
-	maps.Copy(baseline, s.runWorkloads(native))
-	s.addFootprint(baseline, native)
+	baseline := s.runOnce(native)
 	// A row that does not run natively has nothing to be compared with.
 	asked := len(s.rows)
-	s.rows = slices.DeleteFunc(s.rows, func(name string) bool {
-		got, ran := baseline[name]
-		return !ran || got.Failure != ""
-	})
+	s.rows = slices.DeleteFunc(s.rows, func(name string) bool { return baseline[name].Failure != "" })
 
 	fresh := results{}
+	s.compared = comparison{}
 	for _, c := range columns {
 		if !slices.Contains(chosenColumns, c.name) || s.timeLeft() <= 0 {
 			continue
 		}
-		samples, err := s.measureColumn(c, native, baseline)
+		cells, err := s.measureColumn(c, native, baseline)
 		if err != nil {
 			log.Printf("%s: %v", c.name, err)
 		}
-		for name, got := range samples {
-			measured := cell{Machine: machine, Date: time.Now().Format(time.DateOnly), Native: baseline[name], Gpuplex: got}
+		for name, measured := range cells {
+			measured.Machine, measured.Date = machine, time.Now().Format(time.DateOnly)
 			fresh.put(c.name, name, measured)
 			s.results.put(c.name, name, measured)
 		}
@@ -89,7 +88,7 @@ func (s *session) run(chosenColumns []string, warmUp bool) (err error) {
 			return err
 		}
 	}
-	fmt.Print("\n", tables(fresh))
+	fmt.Print("\n", tables(fresh), "\n", s.compared.table(string(s.against)))
 	if sound, all := countSound(fresh), asked*len(chosenColumns); sound < all {
 		return fmt.Errorf("%d of %d cells failed, were wrong or were not reached", all-sound, all)
 	}
@@ -109,27 +108,51 @@ func countSound(fresh results) (count int) {
 
 func (s *session) timeLeft() time.Duration { return time.Until(s.deadline) }
 
-// measureColumn renews the baseline of the rows that it runs in pairs.
-func (s *session) measureColumn(c column, native stack, baseline map[string]sample) (map[string]sample, error) {
-	under, err := s.setUp(c)
-	if err != nil {
-		return nil, errors.Join(err, under.tearDown())
+// measureColumn returns the column's cells. Those of rows that it runs in rounds have native figures of their own.
+func (s *session) measureColumn(c column, native stack, baseline map[string]sample) (cells map[string]cell, err error) {
+	stacks := []stack{native}
+	for _, build := range []rig.Build{s.build, s.against} {
+		if build == "" {
+			continue
+		}
+		under, setUpErr := s.setUp(c, build)
+		defer func() { err = errors.Join(err, under.tearDown()) }()
+		if setUpErr != nil {
+			return nil, setUpErr
+		}
+		if len(stacks) == otherPlace {
+			under.name = "against"
+		}
+		stacks = append(stacks, under)
 	}
+
+	cells = map[string]cell{}
+	for name, got := range s.runOnce(stacks[measuredPlace]) {
+		cells[name] = cell{Native: baseline[name], Gpuplex: got}
+	}
+	rounds := runRounds(s.pairs, s.runCalls, stacks)
+	maps.Copy(rounds, s.takeTurns(stacks))
+	s.compared[c.name] = map[string][]cell{}
+	for _, r := range rows {
+		if len(rounds[r.name]) == 0 {
+			continue
+		}
+		if typical := median(ranked(r, rounds[r.name], nativePlace)); typical.Native.Failure == "" {
+			cells[r.name] = typical
+		}
+		if s.against != "" {
+			s.compared[c.name][r.name] = ranked(r, rounds[r.name], otherPlace)
+		}
+	}
+	return cells, nil
+}
+
+// runOnce runs the rows that have no rounds. It leaves out those that the session's deadline cuts off.
+func (s *session) runOnce(under stack) map[string]sample {
 	samples := map[string]sample{}
 	if s.workloadPairs == 0 {
 		samples = s.runWorkloads(under)
 	}
-	s.addFootprint(samples, under)
-	paired := runPairs(s.pairs, s.runCalls, native, under)
-	maps.Copy(paired, runPairs(s.workloadPairs, s.runWorkloads, native, under))
-	for name, p := range paired {
-		baseline[name], samples[name] = p.native, p.under
-	}
-	return samples, under.tearDown()
-}
-
-// addFootprint leaves the row out if the session's deadline cuts it off.
-func (s *session) addFootprint(samples map[string]sample, under stack) {
 	if slices.Contains(s.rows, footprintRow) && s.timeLeft() > 0 {
 		got, err := s.runFootprint(under)
 		if err == nil {
@@ -138,6 +161,7 @@ func (s *session) addFootprint(samples map[string]sample, under stack) {
 			samples[footprintRow] = failed(under, footprintRow, err)
 		}
 	}
+	return samples
 }
 
 // chosen returns the chosen rows of calls.cu, or else those of workloads.py.
@@ -155,7 +179,7 @@ func (s *session) program(name string) string { return filepath.Join(s.scratch, 
 func (s *session) compile() error {
 	nvcc := []string{"nvcc", "-ccbin", "g++", "-O2", "-arch=native"}
 	if s.device == "sim" {
-		nvcc[len(nvcc)-1] = "-arch=sm_90"
+		nvcc[len(nvcc)-1] = "-arch=sm_89" // the simulated card's
 	}
 	commands := [][]string{{"gcc", "-O2", filepath.Join(s.yardstick, "delay.c"), "-o", s.program("delay"), "-lpthread"}}
 	if len(s.chosen(true)) > 0 {
@@ -166,6 +190,9 @@ func (s *session) compile() error {
 			return err
 		}
 		commands = append(commands, slices.Concat(nvcc, []string{s.program("footprint.cu"), "-o", s.program("footprint")}))
+	}
+	if err := os.WriteFile(s.program("turns.py"), turnsSource, 0o644); err != nil {
+		return err
 	}
 	for _, command := range commands {
 		if _, err := s.runTool(command...); err != nil {

@@ -23,21 +23,21 @@ func (k stack) start(command ...string) (*rig.Process, error) {
 
 // setUp gives each column a new server, so that none profits from another's caches. The caller
 // tears the stack down even after an error.
-func (s *session) setUp(c column) (k stack, err error) {
+func (s *session) setUp(c column, build rig.Build) (k stack, err error) {
 	k.name = c.name
 	if c.link == linkDirect {
-		k.prefix = s.build.Run("--device", s.device, "--memory", "90%")
+		k.prefix = build.Run("--device", s.device, "--memory", "90%")
 		return k, nil
 	}
 	var flags []string
 	if c.link == linkPlain {
 		flags = []string{"--no-tls"}
 	}
-	if k.server, err = s.build.Serve(s.device, flags...); err != nil {
+	if k.server, err = build.Serve(s.device, flags...); err != nil {
 		return k, err
 	}
 	if c.link == linkUnix {
-		k.prefix = s.build.Run("--server", k.server.UnixURL())
+		k.prefix = build.Run("--server", k.server.UnixURL())
 		return k, nil
 	}
 
@@ -58,7 +58,7 @@ func (s *session) setUp(c column) (k stack, err error) {
 	if err != nil {
 		return k, err
 	}
-	k.prefix = s.build.Run(append(flags, "--server", url.String())...)
+	k.prefix = build.Run(append(flags, "--server", url.String())...)
 	return k, nil
 }
 

@@ -18,6 +18,9 @@ import (
 // watchInterval is how often a served client is checked for access to the GPU.
 const watchInterval = 500 * time.Millisecond
 
+// resultPrefix begins each line of figures that the yardstick prints.
+const resultPrefix = `{"name"`
+
 var errReachedGPU = errors.New("the served client reached the GPU itself")
 
 func failed(under stack, name string, err error) sample {
@@ -83,7 +86,7 @@ func (s *session) runProgram(under stack, command ...string) (map[string]sample,
 	done := map[string]sample{}
 	for err == nil {
 		var line string
-		if line, err = s.nextLine(under, p, `{"name"`); err == nil {
+		if line, err = s.nextLine(under, p, resultPrefix); err == nil {
 			err = record(done, under, line)
 		}
 	}
