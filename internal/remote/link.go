@@ -70,7 +70,7 @@ func laneCount(local bool) int {
 	if local {
 		return 2 // they carry only registered memory
 	}
-	return min(max(runtime.NumCPU()*3/4, 2), 12)
+	return min(max(runtime.NumCPU()/2, 2), 8)
 }
 
 // connect joins a worker. If that is to take over from another link's, it may be long in answering.

@@ -107,7 +107,7 @@ func (d *descriptor) whileOpen(use func()) {
 }
 
 func (d *descriptor) fitBuffers() {
-	const near, size = 100, 256 << 10 // microseconds, bytes
+	const near, size = 100, 512 << 10 // microseconds, bytes
 	d.whileOpen(func() {
 		info, err := unix.GetsockoptTCPInfo(d.fd, unix.IPPROTO_TCP, unix.TCP_INFO)
 		if err != nil || d.relayed || info.Min_rtt == 0 || info.Min_rtt > near {

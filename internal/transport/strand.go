@@ -13,12 +13,12 @@ import (
 )
 
 const (
-	// ReplayLimit bounds the bytes that a strand keeps for its peer. It is half as much again as Linux lets a
-	// TCP connection have in flight, because acknowledgements come later than TCP's own.
-	ReplayLimit = 6 << 20
-	// acknowledgeEvery is how many bytes a strand reads before it asks for its peer to be told. The
-	// sooner that is, the fewer blocks the peer cycles through, and the likelier they are to be in its cache.
-	acknowledgeEvery = 256 << 10
+	// ReplayLimit bounds the bytes that a strand keeps for its peer. It is twice what Linux lets a TCP
+	// connection have in flight, because acknowledgements come later than TCP's own.
+	ReplayLimit = 8 << 20
+	// acknowledgeEvery is how many bytes a strand reads before it asks for its peer to be told.
+	// It must stay well below 4 MiB, which is all that an older peer keeps.
+	acknowledgeEvery = 1 << 20
 )
 
 // ErrOffset reports a peer that claims bytes that were never sent, or asks again for ones that it had.
