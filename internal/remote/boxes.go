@@ -110,6 +110,7 @@ func (d *Driver) copyBoxes(t *cuda.Thread, given *cuda.Memcpy3D, id cuda.Stream,
 			}
 			defer c.enqueued(at.stream)
 			if from.onHost {
+				c.noticeRows(to, from)
 				if r := c.supply(at, from.region, from.Address, from.Box); r != success {
 					return r
 				}
@@ -121,6 +122,13 @@ func (d *Driver) copyBoxes(t *cuda.Thread, given *cuda.Memcpy3D, id cuda.Stream,
 			return c.fetch(at, to.region, to.Address, to.Box)
 		})
 	})
+}
+
+// noticeRows is noticeUpload for a pitched copy. Texels are not taken for addresses.
+func (c *caller) noticeRows(to, from boxEnd) {
+	if !to.inArray() {
+		c.noticeUpload(from.Address, from.Box)
+	}
 }
 
 // copyRows copies pageable memory, as many rows at a time as fit in a request.
@@ -155,6 +163,7 @@ func (c *caller) copyBatch(at place, to, from boxEnd) cuda.Result {
 	case to.Width > wire.MaxParam: // no array has such rows
 		return invalidValue
 	case from.onHost:
+		c.noticeRows(to, from)
 		c.beginBoxes(at, to, from.packed())
 		for y := range rows {
 			c.out.Raw(from.row(y))

@@ -123,7 +123,7 @@ const (
 
 func (c *caller) upload(at place, dst uint64, from end) cuda.Result {
 	r := from.region
-	c.noticeUpload(from.Range)
+	c.noticeUpload(from.Address, wire.Line(from.Size))
 	switch {
 	case r == nil && from.Size > inlineLimit:
 		return c.uploadStaged(at, dst, from.Range)

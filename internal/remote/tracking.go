@@ -72,12 +72,19 @@ func (c *caller) noticeArgument(data []byte) {
 	}
 }
 
+// noticeStored is notice for memory that a kernel can read, of which there may be gigabytes.
+func (c *caller) noticeStored(data []byte) {
+	window.Search(data, c.memory.mentionable, func(word []byte) { c.notice(word, inMemory) })
+}
+
 // noticeUpload is notice for an upload. A large one is worth reading only if it starts as a table of pointers
 // does, or for memory that the program has said is mapped.
-func (c *caller) noticeUpload(source wire.Range) {
-	m, data := &c.memory, abi.Bytes(source.Address, source.Size)
-	if m.untracked > 0 && (source.Size <= lane.Small || m.untrackedMapped > 0 || m.hasAddress(data[:window.Page])) {
-		c.notice(data, inMemory)
+func (c *caller) noticeUpload(address uint64, box wire.Box) {
+	m, size := &c.memory, box.Bytes()
+	if m.untracked > 0 && (size <= lane.Small || m.untrackedMapped > 0 || m.hasAddress(abi.Bytes(address, min(box.Width, window.Page)))) {
+		for offset, n := range box.Runs(size) {
+			c.noticeStored(abi.Bytes(address+offset, n))
+		}
 	}
 }
 
@@ -138,7 +145,7 @@ func (c *caller) track(r *region) {
 func (c *caller) noticeIn(r *region, at, n int) {
 	if c.memory.untracked > 0 {
 		start := max(int((r.Address+uint64(at))&^7-r.Address), int(-r.Address&7))
-		c.notice(r.shadow[min(start, len(r.shadow)):min(at+n+7, len(r.shadow))], inMemory)
+		c.noticeStored(r.shadow[min(start, len(r.shadow)):min(at+n+7, len(r.shadow))])
 	}
 }
 

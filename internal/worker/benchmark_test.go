@@ -1,6 +1,11 @@
 package worker
 
-import "testing"
+import (
+	"testing"
+
+	"gpuplex/internal/abi"
+	"gpuplex/internal/cuda"
+)
 
 func benchmarkLinks(b *testing.B, driver string, bytes int64, step func(*client)) {
 	for _, link := range links {
@@ -37,6 +42,19 @@ func BenchmarkCachedQuery(b *testing.B) {
 func BenchmarkPageableRoundTrip(b *testing.B) {
 	data := make([]byte, memorySize)
 	benchmarkLinks(b, "sim", 2*memorySize, func(c *client) {
+		c.ok(c.upload(data))
+		c.ok(c.download(data))
+	})
+}
+
+// Mapped memory that no kernel has yet been given, as cuDNN keeps, has each upload searched for its address.
+func BenchmarkPageableRoundTripBesideMappedMemory(b *testing.B) {
+	data, mapped := make([]byte, memorySize), map[*client]bool{}
+	benchmarkLinks(b, "sim", 2*memorySize, func(c *client) {
+		if !mapped[c] {
+			c.ok(c.MemHostAlloc(c.t, new(abi.Pointer), 1<<20, cuda.CU_MEMHOSTALLOC_DEVICEMAP))
+			mapped[c] = true
+		}
 		c.ok(c.upload(data))
 		c.ok(c.download(data))
 	})

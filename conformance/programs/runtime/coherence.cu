@@ -79,6 +79,38 @@ CASE(mapped_memory_is_reached_through_stored_pointers) {
   EQ(*second, 43);
 }
 
+CASE(mapped_memory_is_reached_through_pointers_deep_in_a_large_upload) {
+  constexpr size_t count = (1 << 20) + 3;
+  for (size_t at : {count / 3, count / 2, count - 1}) {
+    Pinned<int> counter(1, cudaHostAllocMapped);
+    Pinned<int *> pinned(count);
+    std::vector<int *> pageable(count);
+    Device<int *> table(count);
+    int **list = at == count / 2 ? pinned.value : pageable.data();
+    std::fill_n(list, count, nullptr);
+    list[at] = counter, *counter = 41;
+    OK(cudaMemcpyAsync(table, list, count * sizeof(int *), cudaMemcpyHostToDevice));
+    increment_through<<<1, 1>>>(table + at);
+    OK(cudaDeviceSynchronize());
+    EQ(*counter, 42);
+  }
+}
+
+CASE(mapped_memory_is_reached_through_pointers_in_a_pitched_upload) {
+  Pinned<int *> pinned(6);
+  int *pageable[6];
+  for (int **rows : {pinned.value, +pageable}) {
+    Pinned<int> counter(1, cudaHostAllocMapped);
+    Device<int *> table(4);
+    std::fill_n(rows, 6, nullptr);
+    rows[4] = counter, *counter = 41;
+    OK(cudaMemcpy2D(table, 2 * sizeof(int *), rows, 3 * sizeof(int *), 2 * sizeof(int *), 2, cudaMemcpyHostToDevice));
+    increment_through<<<1, 1>>>(table + 3);
+    OK(cudaDeviceSynchronize());
+    EQ(*counter, 42);
+  }
+}
+
 CASE(large_pinned_memory_is_reached_through_stored_pointers) {
   constexpr size_t count = 64 << 10;
   Pinned<int> uploaded(count), listed(count), stored(count), staging(count);
