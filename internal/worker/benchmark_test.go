@@ -47,7 +47,7 @@ func BenchmarkPageableRoundTrip(b *testing.B) {
 	})
 }
 
-// Mapped memory that no kernel has yet been given, as cuDNN keeps, has each upload searched for its address.
+// Mapped memory that no kernel has yet been given has each upload searched for its address.
 func BenchmarkPageableRoundTripBesideMappedMemory(b *testing.B) {
 	data, mapped := make([]byte, memorySize), map[*client]bool{}
 	benchmarkLinks(b, "sim", 2*memorySize, func(c *client) {
